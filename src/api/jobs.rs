@@ -204,10 +204,16 @@ pub async fn start(
     agent: Shared,
     admin: Admin,
     Path(id): Path<String>,
-    Body(Start { confirm, override_cap, rate }): Body<Start>,
+    Body(start): Body<Start>,
 ) -> Answer<Job> {
-    agent.jobs.start(&id, &Confirmation { confirm, override_cap, rate }, &admin.0).await?;
+    agent.jobs.start(&id, &start.into(), &admin.0).await?;
     describe(&agent, &id).await
+}
+
+impl From<Start> for Confirmation {
+    fn from(Start { confirm, override_cap, rate }: Start) -> Self {
+        Self { confirm, override_cap, rate }
+    }
 }
 
 /// Plans the job that puts back what a delete or a purge has removed, and with `confirm` starts it
@@ -220,11 +226,11 @@ pub async fn undo(
     agent: Shared,
     admin: Admin,
     Path(id): Path<String>,
-    Body(Start { confirm, override_cap, rate }): Body<Start>,
+    Body(start): Body<Start>,
 ) -> Answer<Job> {
     let undo = agent.jobs.plan_undo(&id, &admin.0).await?;
-    if !confirm.is_empty() {
-        agent.jobs.start(&undo, &Confirmation { confirm, override_cap, rate }, &admin.0).await?;
+    if !start.confirm.is_empty() {
+        agent.jobs.start(&undo, &start.into(), &admin.0).await?;
     }
     describe(&agent, &undo).await
 }

@@ -66,25 +66,31 @@ pub trait MessageTransport: Send + Sync {
 
     async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError>;
 
-    /// Puts a message on this queue alone.
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError>;
+    /// Puts messages on this queue alone, in order. Returns an outcome for each that was tried.
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome>;
 
-    /// Sends messages in order, and returns an outcome for each that was tried. In a log, an outcome
-    /// has the id of the new record.
-    async fn send_all(
-        &self,
-        queue: &QueueState,
-        messages: &[Message],
-    ) -> Vec<Result<Option<i64>, BrokerError>> {
-        let mut outcomes = Vec::new();
-        for message in messages {
-            outcomes.push(self.send(queue, message).await.map(|()| None));
-            if outcomes.last().is_some_and(Result::is_err) {
-                break;
-            }
-        }
-        outcomes
+    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+        let outcomes = self.send_all(queue, std::slice::from_ref(message)).await;
+        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
     }
+}
+
+/// A message that was sent to a log has the id of the new record.
+pub type SendOutcome = Result<Option<i64>, BrokerError>;
+
+/// Awaits each send before it starts the next, and stops at the first failure.
+pub async fn send_in_turn<'a, Sent: Future<Output = Result<(), BrokerError>>>(
+    messages: &'a [Message],
+    send: impl Fn(&'a Message) -> Sent,
+) -> Vec<SendOutcome> {
+    let mut outcomes = Vec::new();
+    for message in messages {
+        outcomes.push(send(message).await.map(|()| None));
+        if outcomes.last().is_some_and(Result::is_err) {
+            break;
+        }
+    }
+    outcomes
 }
 
 /// Returns how many messages a queue has gained since `before`, and waits a moment for that to

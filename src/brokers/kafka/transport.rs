@@ -12,7 +12,7 @@ use super::range_scan::{OffsetRanges, RangeScan};
 use super::view::LiveConventions;
 use super::{errors, publisher};
 use crate::brokers::BrokerError;
-use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
+use crate::brokers::repair::{Browsed, MessageTransport, Page, SendOutcome, Transports};
 use crate::model::Name;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
@@ -92,16 +92,7 @@ impl MessageTransport for Messages {
         read.await.map(|()| found)
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let outcomes = self.send_all(queue, std::slice::from_ref(message)).await;
-        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
-    }
-
-    async fn send_all(
-        &self,
-        queue: &QueueState,
-        messages: &[Message],
-    ) -> Vec<Result<Option<i64>, BrokerError>> {
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
         let published = async {
             let link = self.connection.link().await?;
             let declared = &self.conventions.get().dead_letters;

@@ -15,7 +15,9 @@ use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, R
 use super::session::short;
 use super::stream::{OverStream, StreamTopology};
 use crate::brokers::BrokerError;
-use crate::brokers::repair::{Browsed, MessageTransport, Page, Transports};
+use crate::brokers::repair::{
+    Browsed, MessageTransport, Page, SendOutcome, Transports, send_in_turn,
+};
 use crate::model::Name;
 use crate::model::conventions::dead_letters::Place;
 use crate::model::message::{Message, Transport};
@@ -69,50 +71,8 @@ impl OverAmqp {
             ..contents::describe(delivery, id, largest_body)
         }
     }
-}
 
-#[async_trait]
-impl MessageTransport for OverAmqp {
-    fn kind(&self) -> Transport {
-        Transport::Amqp
-    }
-
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let mut browsed = Vec::new();
-        let mut to_skip = page.offset;
-        let read =
-            self.queues.read(queue, page.offset.saturating_add(page.limit), |delivery, summary| {
-                match to_skip.checked_sub(1) {
-                    Some(rest) => to_skip = rest,
-                    None => {
-                        browsed.push((self.describe(delivery, summary.id, LARGEST_BODY), summary))
-                    }
-                }
-                if browsed.len() < page.limit {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            });
-        read.await.map(|_| browsed)
-    }
-
-    fn check(&self, message: &Message) -> Result<(), String> {
-        contents::properties(message).map(drop)
-    }
-
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
-        let mut found = None;
-        let read = self.queues.read(queue, 0, |delivery, summary| {
-            found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
-            if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        });
-        read.await.map(|_| found)
-    }
-
-    /// A dead letter keeps its routing key, so that it can be replayed or dead-lettered again as
-    /// before.
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+    async fn send_one(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let properties = contents::properties(message).map_err(BrokerError::input)?;
         let body = message.body_bytes().map_err(BrokerError::input)?;
         let mut publishers = self.publishers.lock().await;
@@ -176,5 +136,51 @@ impl MessageTransport for OverAmqp {
             },
         };
         Err(BrokerError::transient(format!("the message was not sent, as {}", printable(&reason))))
+    }
+}
+
+#[async_trait]
+impl MessageTransport for OverAmqp {
+    fn kind(&self) -> Transport {
+        Transport::Amqp
+    }
+
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
+        let mut browsed = Vec::new();
+        let mut to_skip = page.offset;
+        let read =
+            self.queues.read(queue, page.offset.saturating_add(page.limit), |delivery, summary| {
+                match to_skip.checked_sub(1) {
+                    Some(rest) => to_skip = rest,
+                    None => {
+                        browsed.push((self.describe(delivery, summary.id, LARGEST_BODY), summary))
+                    }
+                }
+                if browsed.len() < page.limit {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            });
+        read.await.map(|_| browsed)
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        contents::properties(message).map(drop)
+    }
+
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
+        let mut found = None;
+        let read = self.queues.read(queue, 0, |delivery, summary| {
+            found = (summary.id == id).then(|| (self.describe(delivery, id, usize::MAX), summary));
+            if found.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        read.await.map(|_| found)
+    }
+
+    /// A dead letter keeps its routing key, so that it can be replayed or dead-lettered again as
+    /// before.
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
+        send_in_turn(messages, |message| self.send_one(queue, message)).await
     }
 }

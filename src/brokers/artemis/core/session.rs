@@ -67,12 +67,13 @@ impl Session {
         Ok(prefix.filter(|prefix| name.starts_with(prefix)).unwrap_or_default().to_owned())
     }
 
-    /// Returns once the broker has stored the message. Nothing else may be sending on this session.
-    pub async fn send(&self, envelope: &[u8], body: &[u8]) -> Result<()> {
+    /// Sends a message at once. The future completes when the broker has stored it. Nothing else may
+    /// be sending on this session.
+    pub fn send(&self, envelope: &[u8], body: &[u8]) -> impl Future<Output = Result<()>> + use<> {
         if envelope.len() + body.len() <= SEND_CHUNK || body.is_empty() {
             let message =
                 Writer::default().length(body.len() + BODY_OFFSET).raw(body).raw(envelope);
-            return self.ask(Outgoing::Send { message: &message.0 }).await;
+            return self.ask(Outgoing::Send { message: &message.0 });
         }
 
         let (first, last) = body.split_at((body.len() - 1) / SEND_CHUNK * SEND_CHUNK);
@@ -80,6 +81,6 @@ impl Session {
         for bytes in first.chunks(SEND_CHUNK) {
             self.tell(Outgoing::SendChunk { bytes, total: None });
         }
-        self.ask(Outgoing::SendChunk { bytes: last, total: Some(body.len()) }).await
+        self.ask(Outgoing::SendChunk { bytes: last, total: Some(body.len()) })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+use futures_util::future::{TryFutureExt, join_all};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::brokers::BrokerError;
@@ -12,7 +12,7 @@ use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::core::session::Session;
 use crate::brokers::artemis::scan::Scanner;
 use crate::brokers::artemis::{amqp, listing};
-use crate::brokers::repair::{Browsed, MessageTransport, Page};
+use crate::brokers::repair::{Browsed, MessageTransport, Page, SendOutcome};
 use crate::clock;
 use crate::model::message::{Message, Transport};
 use crate::model::repair::QueueState;
@@ -20,8 +20,7 @@ use crate::model::repair::QueueState;
 /// Newer brokers refuse a frame of over 128 KiB, and drop the connection.
 const LARGEST_ENVELOPE: usize = 100 << 10;
 
-/// The most sends that wait for an answer, and so the most that a failure leaves in doubt. Up to 30,
-/// `join_all` starts its futures in their order.
+/// The most sends that wait for an answer, and so the most that a failure leaves in doubt.
 const MAX_UNANSWERED: usize = 30;
 
 pub struct OverCore {
@@ -43,21 +42,22 @@ impl OverCore {
         Self { connection, link, sending: OnceCell::new(), amqp_target: Mutex::default() }
     }
 
-    async fn send_core(
+    /// Sends a message at once, and returns the wait for the broker's answer.
+    fn send_core(
         &self,
         session: &Session,
         target: &str,
         queue: &str,
         message: &Message,
-    ) -> Result<(), BrokerError> {
+    ) -> Result<impl Future<Output = Result<(), BrokerError>>, BrokerError> {
         let (envelope, body) =
             contents::write(message, target, clock::now()).map_err(BrokerError::input)?;
         if envelope.len() > LARGEST_ENVELOPE {
             return Err(BrokerError::input("the headers take over 100 KiB")
                 .with_remedy("put long values in the body"));
         }
-        let sent = session.send(&envelope, &body).await;
-        sent.map_err(|error| self.connection.send_error(&error, queue))
+        let stored = session.send(&envelope, &body);
+        Ok(stored.map_err(move |error| self.connection.send_error(&error, queue)))
     }
 
     async fn sending_session(&self, queue: &str) -> Result<&Session, BrokerError> {
@@ -80,7 +80,9 @@ impl OverCore {
         }
         match self.sending_session(queue).await {
             Ok(session) => {
-                join_all(run.iter().map(|it| self.send_core(session, target, queue, it))).await
+                let sent =
+                    Vec::from_iter(run.iter().map(|it| self.send_core(session, target, queue, it)));
+                join_all(sent.into_iter().map(|stored| async move { stored?.await })).await
             }
             Err(error) => vec![Err(error)],
         }
@@ -136,16 +138,7 @@ impl MessageTransport for OverCore {
         Scanner::new(self.connection.clone()).message(queue, id).await
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let outcomes = self.send_all(queue, std::slice::from_ref(message)).await;
-        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
-    }
-
-    async fn send_all(
-        &self,
-        queue: &QueueState,
-        messages: &[Message],
-    ) -> Vec<Result<Option<i64>, BrokerError>> {
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
         // The acceptor strips a prefix once, so an address that really has it needs it twice.
         let target = match self.connection.stripped_prefix(&queue.address).await {
             Ok(prefix) => format!("{prefix}{}::{}", queue.address, queue.name),

@@ -13,7 +13,7 @@ use crate::brokers::artemis::control::Control;
 use crate::brokers::artemis::core::contents;
 use crate::brokers::artemis::dlq::summary;
 use crate::brokers::artemis::rows::{self, Row};
-use crate::brokers::repair::{Browsed, MessageTransport, Page};
+use crate::brokers::repair::{Browsed, MessageTransport, Page, SendOutcome, send_in_turn};
 use crate::config::Secret;
 use crate::model::conventions::Interpreter;
 use crate::model::message::{BodyType, Message, Transport, Typed};
@@ -65,49 +65,8 @@ impl OverJolokia {
         };
         (message, summary::of(fields, node_hash))
     }
-}
 
-#[async_trait]
-impl MessageTransport for OverJolokia {
-    fn kind(&self) -> Transport {
-        Transport::Jolokia
-    }
-
-    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
-        let control = match (self.connection.reach_jolokia().await, &self.fallback) {
-            (Err(_), Some(core)) => return core.browse(queue, page).await,
-            (control, _) => control?,
-        };
-        let Page { filter, offset, limit } = page;
-        let mut found = Vec::new();
-        for number in offset / limit..(offset + limit).div_ceil(*limit) {
-            found.extend(self.page(&control, queue, filter.as_deref(), number, *limit).await?);
-        }
-        Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
-    }
-
-    fn check(&self, message: &Message) -> Result<(), String> {
-        if message.amqp.is_some() {
-            return Err("Core is not connected, and Jolokia cannot send an AMQP message; send it when Core is back".to_owned());
-        }
-        super::check(message)
-    }
-
-    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
-        let control = self.connection.reach_jolokia().await?;
-        let mut number = 0;
-        loop {
-            let page = self.page(&control, queue, None, number, SEARCH_PAGE).await?;
-            let is_last = page.len() < SEARCH_PAGE;
-            let found = page.into_iter().find(|(_, summary)| summary.id == id);
-            if found.is_some() || is_last {
-                return Ok(found);
-            }
-            number += 1;
-        }
-    }
-
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+    async fn send_one(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
         let needs_core = |what: &str| {
             BrokerError::input(format!("Core is not connected, and Jolokia cannot send {what}"))
                 .with_remedy("send it when Core is back")
@@ -157,5 +116,50 @@ impl MessageTransport for OverJolokia {
         sent.map(drop).map_err(|error| {
             self.connection.management_error(&error, &format!("send to {:?}", queue.name))
         })
+    }
+}
+
+#[async_trait]
+impl MessageTransport for OverJolokia {
+    fn kind(&self) -> Transport {
+        Transport::Jolokia
+    }
+
+    async fn browse(&self, queue: &str, page: &Page) -> Result<Vec<Browsed>, BrokerError> {
+        let control = match (self.connection.reach_jolokia().await, &self.fallback) {
+            (Err(_), Some(core)) => return core.browse(queue, page).await,
+            (control, _) => control?,
+        };
+        let Page { filter, offset, limit } = page;
+        let mut found = Vec::new();
+        for number in offset / limit..(offset + limit).div_ceil(*limit) {
+            found.extend(self.page(&control, queue, filter.as_deref(), number, *limit).await?);
+        }
+        Ok(found.into_iter().skip(offset % limit).take(*limit).collect())
+    }
+
+    fn check(&self, message: &Message) -> Result<(), String> {
+        if message.amqp.is_some() {
+            return Err("Core is not connected, and Jolokia cannot send an AMQP message; send it when Core is back".to_owned());
+        }
+        super::check(message)
+    }
+
+    async fn detail(&self, queue: &str, id: i64) -> Result<Option<Browsed>, BrokerError> {
+        let control = self.connection.reach_jolokia().await?;
+        let mut number = 0;
+        loop {
+            let page = self.page(&control, queue, None, number, SEARCH_PAGE).await?;
+            let is_last = page.len() < SEARCH_PAGE;
+            let found = page.into_iter().find(|(_, summary)| summary.id == id);
+            if found.is_some() || is_last {
+                return Ok(found);
+            }
+            number += 1;
+        }
+    }
+
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
+        send_in_turn(messages, |message| self.send_one(queue, message)).await
     }
 }

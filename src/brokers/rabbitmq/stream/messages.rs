@@ -8,7 +8,7 @@ use super::StreamTopology;
 use super::client::Client;
 use crate::brokers::BrokerError;
 use crate::brokers::rabbitmq::contents::{LARGEST_BODY, set_body};
-use crate::brokers::repair::{Browsed, MessageTransport, Page};
+use crate::brokers::repair::{Browsed, MessageTransport, Page, SendOutcome, send_in_turn};
 use crate::model::message::{Message, Transport};
 use crate::model::repair::{MessageSummary, QueueState};
 use crate::model::topology::Role;
@@ -64,6 +64,19 @@ impl OverStream {
         client.close().await;
         Ok(browsed)
     }
+
+    async fn send_one(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+        let bytes = message::encode(message).map_err(BrokerError::input)?;
+        let mut kept = self.producer.lock().await;
+        let mut client = match kept.take() {
+            Some(client) => client,
+            None => {
+                let mut client = self.stream_topology.connect(&queue.name, Role::Producer).await?;
+                client.declare_publisher(&queue.name).await.map(|()| client)?
+            }
+        };
+        client.publish(&bytes).await.map(|()| *kept = Some(client))
+    }
 }
 
 impl Drop for OverStream {
@@ -101,16 +114,7 @@ impl MessageTransport for OverStream {
             .filter(|(_, summary)| summary.id == id))
     }
 
-    async fn send(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
-        let bytes = message::encode(message).map_err(BrokerError::input)?;
-        let mut kept = self.producer.lock().await;
-        let mut client = match kept.take() {
-            Some(client) => client,
-            None => {
-                let mut client = self.stream_topology.connect(&queue.name, Role::Producer).await?;
-                client.declare_publisher(&queue.name).await.map(|()| client)?
-            }
-        };
-        client.publish(&bytes).await.map(|()| *kept = Some(client))
+    async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
+        send_in_turn(messages, |message| self.send_one(queue, message)).await
     }
 }
