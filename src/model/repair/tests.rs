@@ -153,6 +153,31 @@ fn each_parked_copy_of_one_message_is_replayed_to_the_subscription_that_it_faile
     assert_eq!(Vec::from_iter(targets), ["mail", "billing", "DLQ"]);
 }
 
+#[test]
+fn a_job_holds_its_rate_though_each_batch_costs_the_broker_most_of_a_second() {
+    for (cost_millis, largest_batch) in [(10, 25), (900, 100)] {
+        let items = (0..3_000).map(|position| Item::new(position, &"a".into(), position as i64));
+        let plan = Plan { rate: Some(100), ..plan(Action::Delete) };
+        let mut run =
+            Run::new(&plan, &QueueState::default(), items.collect(), Progress::default(), at(0));
+        let (mut now, mut largest) = (at(0), 0);
+        loop {
+            match run.next_step(now) {
+                Step::WaitUntil(due) => now = due,
+                Step::Apply(batch) => {
+                    now = now + TimeDelta::millis(cost_millis);
+                    largest = largest.max(batch.len());
+                    batch.iter().for_each(|position| run.record(*position, ItemOutcome::Done));
+                    run.end_batch(&batch, now);
+                }
+                _ => break,
+            }
+        }
+        assert!((at(29_000)..at(32_000)).contains(&now), "{now:?}");
+        assert_eq!(largest, largest_batch);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(300))]
 

@@ -17,6 +17,7 @@ mod head;
 mod resume;
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use foldhash::HashSet;
 
@@ -28,8 +29,9 @@ use crate::model::{Name, TimeDelta, Timestamp};
 /// Messages are taken in queue order, this many at a time. A larger window makes the broker pass
 /// over more messages, and a smaller one uses more of the rate-limited management calls.
 const WINDOW: usize = 10_000;
-/// With a rate, each second's messages go in this many batches.
-const BATCHES_PER_SECOND: usize = 4;
+/// With a rate, a batch has the messages of this long. A batch costs the broker more the more
+/// messages it passes over, so it grows to what the last one took, or the job would fall behind.
+const BATCH_PERIOD: RangeInclusive<TimeDelta> = TimeDelta::millis(250)..=TimeDelta::seconds(1);
 /// Deferred messages are tried again until the job has made no progress for this long.
 const DEFERRAL_TIMEOUT: TimeDelta = TimeDelta::seconds(5);
 const DEFERRAL_PAUSE: TimeDelta = TimeDelta::millis(500);
@@ -109,6 +111,8 @@ pub struct Run {
     progressed_at: Timestamp,
     /// When the rate allows the next batch.
     paced_until: Timestamp,
+    batch_started_at: Timestamp,
+    batch_period: TimeDelta,
 }
 
 impl Run {
@@ -138,6 +142,8 @@ impl Run {
             deferral: None,
             progressed_at: now,
             paced_until: now,
+            batch_started_at: now,
+            batch_period: *BATCH_PERIOD.start(),
         };
         run.take_up_unanswered();
         run
@@ -195,8 +201,8 @@ impl Run {
             Some(step) => {
                 // Time spent waiting for a trial or for the broker must not allow a burst above the
                 // rate afterwards.
-                let slack = TimeDelta::seconds(1) / BATCHES_PER_SECOND as i64;
-                self.paced_until = self.paced_until.max(now - slack);
+                self.paced_until = self.paced_until.max(now - *BATCH_PERIOD.start());
+                self.batch_started_at = now;
                 step
             }
             None if self.breaker.sent_on_trial() > 0 => {
@@ -215,7 +221,8 @@ impl Run {
     }
 
     fn batch_size(&self) -> usize {
-        self.rate.map_or(WINDOW, |rate| (rate as usize / BATCHES_PER_SECOND).clamp(1, WINDOW))
+        let in_period = |rate| (f64::from(rate) * self.batch_period.as_seconds_f64()) as usize;
+        self.rate.map_or(WINDOW, |rate| in_period(rate).clamp(1, WINDOW))
     }
 
     fn is_due(&self, position: usize) -> bool {
@@ -281,6 +288,9 @@ impl Run {
             return;
         }
 
+        // Half as long again leaves room for the work between two batches.
+        let taken = now - self.batch_started_at;
+        self.batch_period = (taken + taken / 2).clamp(*BATCH_PERIOD.start(), *BATCH_PERIOD.end());
         self.progressed_at = now;
         self.has_uncounted = self.action == Action::Replay && self.breaker.sent() > 0;
         if let Some(rate) = self.rate {
