@@ -8,6 +8,7 @@ use crate::brokers::BrokerError;
 use crate::brokers::tokens::{Token, Tokens};
 use crate::clock;
 use crate::config::{Live, Login, LoginMethod, RabbitConfig, Secret};
+use crate::model::TimeDelta;
 use crate::model::text::printable;
 
 /// Turns a configured login into credentials. All the connections of an adapter share one token.
@@ -25,6 +26,12 @@ pub struct Credentials {
 impl Logins {
     pub fn start(cluster: &RabbitConfig) -> Self {
         Self { tokens: cluster.tokens.clone().map(Tokens::start) }
+    }
+
+    /// Whether `login` uses a token that may expire within `margin`, with no other to follow.
+    pub fn may_end_within(&self, login: &Live<Login>, margin: TimeDelta) -> bool {
+        login.current().method == LoginMethod::Token
+            && self.tokens.as_ref().is_some_and(|tokens| tokens.may_run_out_within(margin))
     }
 
     pub async fn credentials(&self, login: &Live<Login>) -> Result<Credentials, BrokerError> {

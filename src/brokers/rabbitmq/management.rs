@@ -26,6 +26,7 @@ use crate::config::{BrokerConfig, Endpoint, Live, Login, LoginMethod, RabbitConf
 use crate::http::{AnyError, SingleConnection, is_tls_failure, read_body, root_cause};
 use crate::lock;
 use crate::model::Name;
+use crate::model::TimeDelta;
 use crate::model::text::printable;
 use crate::model::version::Version;
 use crate::tls::TlsFiles;
@@ -139,6 +140,10 @@ impl Management {
             tls: uses_tls.then(|| broker.tls.clone()),
             preferred: AtomicUsize::new(0),
         })
+    }
+
+    pub fn login_may_end_within(&self, margin: TimeDelta) -> bool {
+        self.management_apis.iter().any(|api| self.logins.may_end_within(&api.login, margin))
     }
 
     /// The TLS settings for [`ManagementApi::on_new_connection`].

@@ -23,6 +23,7 @@ use super::BrokerError;
 use crate::backoff::Backoff;
 use crate::clock;
 use crate::config::{Live, TokenSource, read_secret};
+use crate::model::TimeDelta;
 
 /// How often a file is read, and the shortest pause between two tokens from elsewhere.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -36,6 +37,8 @@ struct State {
     token: Option<Arc<Token>>,
     /// Why the last fetch failed, if it did.
     error: Option<BrokerError>,
+    /// The last fetch failed, or gave the same token again.
+    is_unrenewed: bool,
 }
 
 /// The renewal ends when the last clone is dropped.
@@ -74,11 +77,17 @@ impl Tokens {
 
     /// As `current`, but never waits.
     pub fn latest(&self) -> Result<Arc<Token>, BrokerError> {
-        let State { token, error } = &*self.state.borrow();
+        let State { token, error, .. } = &*self.state.borrow();
         let valid = token.clone().filter(|token| token.is_valid_at(clock::now()));
         valid.ok_or_else(|| {
             error.clone().unwrap_or_else(|| BrokerError::transient("waiting for a new token"))
         })
+    }
+
+    /// Whether the token expires within `margin`, and the last try to renew it gave no other.
+    pub fn may_run_out_within(&self, margin: TimeDelta) -> bool {
+        let State { token, is_unrenewed, .. } = &*self.state.borrow();
+        *is_unrenewed && token.as_ref().is_some_and(|it| !it.is_valid_at(clock::now() + margin))
     }
 
     /// Waits for a token other than `old`.
@@ -116,7 +125,11 @@ async fn renew<F: Future<Output = Result<Token, BrokerError>>>(
             Ok(token) => {
                 backoff.reset();
                 let life = token.expires_at.map(|end| (end - clock::now()).as_duration());
-                state.send_replace(State { token: Some(token.into()), error: None });
+                state.send_modify(|state| {
+                    let is_unrenewed =
+                        state.token.as_ref().is_some_and(|it| it.value == token.value);
+                    *state = State { token: Some(token.into()), error: None, is_unrenewed };
+                });
                 life.map_or(PAUSE_IF_NO_EXPIRY, |life| (life / 2).max(SHORTEST_PAUSE))
             }
             Err(error) => {
@@ -126,6 +139,7 @@ async fn renew<F: Future<Output = Result<Token, BrokerError>>>(
                         tracing::warn!("cannot renew the broker's token: {error}");
                     }
                     state.error = Some(error);
+                    state.is_unrenewed = true;
                 });
                 backoff.next_pause()
             }

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::*;
-use crate::model::{TimeDelta, Timestamp};
+use crate::model::Timestamp;
 
 const NOW: Timestamp = Timestamp::from_seconds(1_000);
 

@@ -72,14 +72,16 @@ fn connections_outlive_their_tokens(rabbit: &Rabbit) {
     assert_eq!(lasting(), before);
     assert_everything_works(&agent, &mut workload);
     issuer.assert_nothing_leaked(&agent);
-    agent.command(&["tap", "--stop"]);
-    vhost.wait_until_clean();
 
     issuer.state.lock().unwrap().is_down = true;
     until(|| agent.log(), |log| log.contains("cannot renew the broker's token"));
+    until(|| vhost.tracing(), |tracing| !tracing.contains(&true));
     until(|| agent.wait_for_status("DOWN").to_string(), |why| why.contains("answered 503"));
     issuer.state.lock().unwrap().is_down = false;
     agent.wait_for_status("OBSERVING");
+    until(|| vhost.tracing(), |tracing| tracing.contains(&true));
+    agent.command(&["tap", "--stop"]);
+    vhost.wait_until_clean();
 }
 
 #[test]

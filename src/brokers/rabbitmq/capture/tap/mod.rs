@@ -46,7 +46,7 @@ use crate::model::capture::tap::{InstalledTap, TapPlan, UnreadTap};
 use crate::model::conventions::Interpreter;
 use crate::model::explain::diagnostics::{Note, NoteKind};
 use crate::model::flow::Capture;
-use crate::model::{Name, Observation, Timestamp};
+use crate::model::{Name, Observation, TimeDelta, Timestamp};
 use crate::{clock, lock};
 
 const TRACE: Source = Source { purpose: TAP, exchange: "amq.rabbitmq.trace", keys: &["#"] };
@@ -64,6 +64,14 @@ fn alarm() -> BrokerError {
 
 fn fell_behind() -> BrokerError {
     BrokerError::config("the tap's queue stayed more than 10 s behind the firehose, which can fill the broker's memory").with_remedy("tap again when there is less traffic, or give the broker and the agent more CPU")
+}
+
+/// Turning tracing off takes a login, so that is done at least this long before the last token
+/// expires.
+const TOKEN_MARGIN: TimeDelta = TimeDelta::seconds(30);
+
+fn token_runs_out() -> BrokerError {
+    BrokerError::config("the tap is paused, as the token has not been renewed, and tracing could not be turned off once it has expired").with_remedy("check the token's issuer or file; the tap goes on when there is a new token")
 }
 
 /// How many dead-letter exchanges are read before a tap starts.
@@ -111,6 +119,7 @@ pub struct Firehose {
     stats: Arc<StatsReader>,
     interpreter: Interpreter,
     health: HealthSlot,
+    round_period: TimeDelta,
     state: tokio::sync::Mutex<State>,
     end_reason: Mutex<Option<BrokerError>>,
     /// The records of a newly opened feed until `copies` takes them, and the signal that wakes
@@ -140,6 +149,7 @@ impl Firehose {
             stats,
             interpreter,
             health,
+            round_period: config.sample_interval,
             state,
             end_reason: Mutex::default(),
             unread: Default::default(),
@@ -197,6 +207,10 @@ impl Firehose {
         }
         if state.open.as_ref().is_some_and(|open| open.feed.is_blocked()) {
             return Err(self.end(state, alarm()).await);
+        }
+
+        if self.stats.management.login_may_end_within(TOKEN_MARGIN + self.round_period) {
+            return Err(token_runs_out());
         }
 
         // Check the nodes first, so that a tap that cannot work leaves nothing on the broker.
