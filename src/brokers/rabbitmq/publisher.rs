@@ -191,10 +191,14 @@ impl ConfirmedPublisher {
 
     /// Like `room`, but up to the queue's whole limit. A message that a person sends may fill a
     /// queue, as when a full dead-letter queue is restored.
-    pub async fn room_to_the_limit(&mut self, message: &Outgoing<'_>) -> Result<Room, BrokerError> {
+    pub async fn room_to_the_limit(
+        &mut self,
+        messages: &[Outgoing<'_>],
+    ) -> Result<Room, BrokerError> {
         let settings = &self.queue.settings;
         let capacity = Capacity { messages: settings.max_length, bytes: settings.max_bytes };
-        self.room_within(capacity, &[self.size(message)], false).await
+        let sizes: Vec<u64> = messages.iter().map(|message| self.size(message)).collect();
+        self.room_within(capacity, &sizes, false).await
     }
 
     pub fn size(&self, message: &Outgoing<'_>) -> u64 {

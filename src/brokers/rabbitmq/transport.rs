@@ -15,9 +15,7 @@ use super::publisher::{self, Confirm, ConfirmedPublisher, Outgoing, Published, R
 use super::session::short;
 use super::stream::{OverStream, StreamTopology};
 use crate::brokers::BrokerError;
-use crate::brokers::repair::{
-    Browsed, MessageTransport, Page, SendOutcome, Transports, send_in_turn,
-};
+use crate::brokers::repair::{Browsed, MessageTransport, Page, SendOutcome, Transports};
 use crate::model::Name;
 use crate::model::conventions::dead_letters::Place;
 use crate::model::message::{Message, Transport};
@@ -72,10 +70,15 @@ impl OverAmqp {
         }
     }
 
-    async fn send_one(&self, queue: &QueueState, message: &Message) -> Result<(), BrokerError> {
+    /// Returns the message as it is to be published, and which of `publishers` is to do that.
+    async fn prepare(
+        &self,
+        queue: &QueueState,
+        message: &Message,
+        publishers: &mut Vec<(Via, ConfirmedPublisher)>,
+    ) -> Result<(usize, Outgoing<'static>), BrokerError> {
         let properties = contents::properties(message).map_err(BrokerError::input)?;
         let body = message.body_bytes().map_err(BrokerError::input)?;
-        let mut publishers = self.publishers.lock().await;
         let target = match publishers.first() {
             Some((_, publisher)) => publisher.queue.clone(),
             None => self.queues.lookup.existing_queue(&queue.name).await?,
@@ -107,7 +110,7 @@ impl OverAmqp {
         if index == publishers.len() {
             publishers.push((via, self.queues.publisher.open(target, via).await?));
         }
-        let publisher = &mut publishers[index].1;
+        let publisher = &publishers[index].1;
 
         let mut draft = Draft::unchanged(&properties, publisher.user());
         if let Some(unrouted) = &unrouted {
@@ -123,19 +126,37 @@ impl OverAmqp {
         let outgoing = Outgoing {
             routing_key: short(&key)?,
             properties: draft.finish(),
-            body: body.as_slice().into(),
+            body: body.into(),
             is_lost_if_expired: false,
         };
 
-        let reason = match publisher.room_to_the_limit(&outgoing).await? {
-            Room::None(reason) => reason,
-            Room::For(_) => match publisher.publish(vec![outgoing]).await {
-                Published { error: Some(error), .. } => return Err(error),
-                Published { confirms, .. } if confirms == [Confirm::Stored] => return Ok(()),
-                Published { .. } => publisher::full(&queue.name),
-            },
+        Ok((index, outgoing))
+    }
+}
+
+/// Publishes messages without waiting for each confirm in turn, until all are stored or one is not.
+async fn publish(
+    publisher: &mut ConfirmedPublisher,
+    mut messages: Vec<Outgoing<'_>>,
+    outcomes: &mut Vec<SendOutcome>,
+) {
+    let not_sent = |reason: &str| {
+        BrokerError::transient(format!("the message was not sent, as {}", printable(reason)))
+    };
+    while !messages.is_empty() && outcomes.iter().all(Result::is_ok) {
+        let room = match publisher.room_to_the_limit(&messages).await {
+            Ok(Room::For(room)) => room,
+            Ok(Room::None(reason)) => return outcomes.push(Err(not_sent(&reason))),
+            Err(error) => return outcomes.push(Err(error)),
         };
-        Err(BrokerError::transient(format!("the message was not sent, as {}", printable(&reason))))
+        let Published { confirms, error } =
+            publisher.publish(messages.drain(..room).collect()).await;
+        let full = || not_sent(&publisher::full(&publisher.queue.name));
+        outcomes.extend(confirms.into_iter().map(|confirm| match confirm {
+            Confirm::Stored => Ok(None),
+            Confirm::Refused => Err(full()),
+            Confirm::Unknown => Err(error.clone().unwrap_or_else(full)),
+        }));
     }
 }
 
@@ -181,6 +202,28 @@ impl MessageTransport for OverAmqp {
     /// A dead letter keeps its routing key, so that it can be replayed or dead-lettered again as
     /// before.
     async fn send_all(&self, queue: &QueueState, messages: &[Message]) -> Vec<SendOutcome> {
-        send_in_turn(messages, |message| self.send_one(queue, message)).await
+        let mut publishers = self.publishers.lock().await;
+        let mut runs: Vec<(usize, Vec<Outgoing>)> = Vec::new();
+        let mut unprepared = None;
+        for message in messages {
+            match (self.prepare(queue, message, &mut publishers).await, runs.last_mut()) {
+                (Ok((index, outgoing)), Some((last, run))) if *last == index => run.push(outgoing),
+                (Ok((index, outgoing)), _) => runs.push((index, vec![outgoing])),
+                (Err(error), _) => {
+                    unprepared = Some(error);
+                    break;
+                }
+            }
+        }
+
+        // Each publisher has its own channel, so only one run at a time keeps the order.
+        let mut outcomes = Vec::new();
+        for (index, run) in runs {
+            publish(&mut publishers[index].1, run, &mut outcomes).await;
+        }
+        if outcomes.iter().all(Result::is_ok) {
+            outcomes.extend(unprepared.map(Err));
+        }
+        outcomes
     }
 }
