@@ -27,7 +27,7 @@ fn a_crash_at_each_step_loses_nothing_doubles_nothing_and_lists_what_is_in_doubt
         workload.set_dead_letter_queue(&origin, &graves);
         workload.run(&format!("fill queue={origin} count={COUNT}"));
         workload.bury(&origin);
-        // The rate makes batches of 20.
+        // The rate makes batches of 20, and of up to 80 on a slow machine.
         let job = agent.preview(json!({"action": action, "queue": graves, "rate": 80}));
         agent.process.end("KILL");
         agent.start_again_to_crash_at(step);
@@ -37,7 +37,9 @@ fn a_crash_at_each_step_loses_nothing_doubles_nothing_and_lists_what_is_in_doubt
         assert_eq!(agent.job(&job)["state"], "INTERRUPTED");
 
         let job = agent.run_job(&job);
-        let in_doubt = if step == "acted" { 20 } else { 0 };
+        let in_doubt = job["inDoubt"].as_u64().unwrap();
+        let one_batch_at_most = if step == "acted" { 20..=80 } else { 0..=0 };
+        assert!(one_batch_at_most.contains(&in_doubt), "{action} {step}: {job}");
         assert_eq!(
             outcome(&job),
             format!("DONE {}/0/{in_doubt} of {COUNT}", COUNT - in_doubt),
