@@ -23,8 +23,10 @@ const MAX_QUEUE_SERIES: usize = 1_000;
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", responses((status = 200, body = String)))]
 pub async fn scrape(agent: Shared) -> Result<impl IntoResponse, Problem> {
     let window = Window::recent(clock::now());
-    let (totals, cluster_snapshot) =
-        tokio::join!(agent.queries.totals(window), agent.queries.cluster_snapshot(Depth::Health));
+    let (totals, cluster_snapshot) = tokio::join!(
+        agent.queries.totals(window, None),
+        agent.queries.cluster_snapshot(Depth::Health)
+    );
     let (routes, _, partial_result) = totals?;
     let retained_since = clock::now() - agent.config.agent.retention;
     let (backlog, history) = agent

@@ -19,7 +19,7 @@ use crate::model::stats::queue_snapshot::QueueKind;
 use crate::model::time_input::parse_duration;
 use crate::model::{GapCause, Name, TimeDelta};
 use crate::query::snapshot::{BrokerSnapshot, ClusterSnapshot, Depth};
-use crate::store::{OperationTotals, RouteTotals, StoredGap, Window};
+use crate::store::{OperationTotals, RouteOperations, RouteTotals, StoredGap, Window};
 
 const MAX_UNTRACED: usize = 10;
 
@@ -34,12 +34,37 @@ pub struct Scope {
     route: Option<String>,
 }
 
+impl Scope {
+    fn route(&self) -> Option<&str> {
+        self.route.as_deref().filter(|route| !route.trim().is_empty())
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct StatsParams {
+    /// How far back to look, such as `90s` or `2h`. The default is `15m`.
+    window: Option<String>,
+    broker: Option<String>,
+    /// A request address, or a pattern.
+    route: Option<String>,
+    /// With `false`, each route's `operations` is left empty, which makes a long window faster.
+    operations: Option<bool>,
+}
+
 /// Counts, latency percentiles and coverage for each route.
-#[utoipa::path(get, path = "/api/v1/rr/stats", params(Scope), responses((status = 200, body = views::Stats), (status = 400, body = Problem)))]
-pub async fn stats(agent: Shared, Query(scope): Query<Scope>) -> Answer<views::Stats> {
+#[utoipa::path(get, path = "/api/v1/rr/stats", params(StatsParams), responses((status = 200, body = views::Stats), (status = 400, body = Problem)))]
+pub async fn stats(agent: Shared, Query(query): Query<StatsParams>) -> Answer<views::Stats> {
+    let scope = Scope { window: query.window, broker: query.broker, route: query.route };
     let window = window(scope.window.as_deref())?;
-    let (gathered, operations) =
-        tokio::join!(gather(&agent, &scope), agent.queries.operations(window));
+    let operations = async {
+        match query.operations {
+            Some(false) => Ok(RouteOperations::new()),
+            _ => agent.queries.operations(window, scope.route()).await,
+        }
+    };
+    let (gathered, operations) = tokio::join!(gather(&agent, &scope), operations);
     let (mut stats, mut operations) = (gathered?.0, operations?);
     for route in &mut stats.routes {
         let address = route.request_address.as_deref().unwrap_or_default();
@@ -83,7 +108,7 @@ pub async fn gather<'a>(
     scope.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let chosen = agent.choose_route(scope.broker.as_deref(), scope.route.as_deref()).await?;
     let (totals, history, cluster_snapshot) = tokio::join!(
-        agent.queries.totals(window),
+        agent.queries.totals(window, scope.route()),
         agent.history(),
         agent.queries.cluster_snapshot(Depth::Queues)
     );

@@ -44,7 +44,7 @@ pub async fn why(agent: Shared, Query(query): Query<WhyParams>) -> Answer<views:
     let window = stats::window(query.window.as_deref())?;
     query.broker.as_deref().map(|name| agent.broker(name)).transpose()?;
     let (totals, cluster_snapshot) = tokio::join!(
-        agent.queries.totals(window),
+        agent.queries.totals(window, Some(&query.route)),
         agent.queries.cluster_snapshot(Depth::Responders)
     );
     let (mut routes, gaps, partial_result) = totals?;
@@ -62,7 +62,7 @@ pub async fn why(agent: Shared, Query(query): Query<WhyParams>) -> Answer<views:
         std::cmp::Reverse(failed.map(|(_, count)| count).sum::<u64>())
     });
 
-    let operations = agent.queries.operations(window).await?;
+    let operations = agent.queries.operations(window, Some(&query.route)).await?;
     let mut explanations = Vec::new();
     for route in routes.iter().take(MAX_ROUTES) {
         explanations

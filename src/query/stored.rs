@@ -34,27 +34,47 @@ impl<L: Lookup> Rpc for Asked<L> {
     type Answer = Option<L::Found>;
 }
 
+/// A window, and a route's name or pattern if only some routes are wanted.
 #[derive(Clone, Serialize, Deserialize)]
-struct Totals(Window);
+struct Scope {
+    from: Timestamp,
+    to: Timestamp,
+    #[serde(default)]
+    route: Option<String>,
+}
+
+impl Scope {
+    fn new(Window { from, to }: Window, route: Option<&str>) -> Self {
+        Self { from, to, route: route.map(str::to_owned) }
+    }
+
+    fn window(&self) -> Window {
+        Window { from: self.from, to: self.to }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Totals(Scope);
 
 impl Lookup for Totals {
     const NAME: &str = "totals";
     type Found = (Vec<RouteTotals>, Vec<StoredGap>);
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
-        Ok((reader.route_totals(self.0)?, reader.gaps(self.0)?))
+        let window = self.0.window();
+        Ok((reader.route_totals(window, self.0.route.as_deref())?, reader.gaps(window)?))
     }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Operations(Window);
+struct Operations(Scope);
 
 impl Lookup for Operations {
     const NAME: &str = "operations";
     type Found = RouteOperations;
 
     fn run(&self, reader: &Reader) -> store::Result<Self::Found> {
-        reader.operations(self.0)
+        reader.operations(self.0.window(), self.0.route.as_deref())
     }
 }
 
@@ -197,12 +217,15 @@ impl Queries {
         )
     }
 
-    /// The totals of each route over all members, sorted by broker and address.
+    /// The totals of each route over all members, sorted by broker and address. With `route`, the totals
+    /// of routes that it does not select may be left empty.
     pub async fn totals(
         &self,
         window: Window,
+        route: Option<&str>,
     ) -> Result<(Vec<RouteTotals>, Vec<StoredGap>, PartialResult), QueryError> {
-        let (found, partial_result) = self.look_up(Totals(window), window.from).await?;
+        let (found, partial_result) =
+            self.look_up(Totals(Scope::new(window, route)), window.from).await?;
         let (routes, gaps): (Vec<_>, Vec<_>) = found.into_iter().unzip();
         let mut merged = BTreeMap::<_, RouteTotals>::new();
         for route in routes.into_iter().flatten() {
@@ -213,8 +236,12 @@ impl Queries {
     }
 
     /// The totals of each route's operations over all members.
-    pub async fn operations(&self, window: Window) -> Result<RouteOperations, QueryError> {
-        let (found, _) = self.look_up(Operations(window), window.from).await?;
+    pub async fn operations(
+        &self,
+        window: Window,
+        route: Option<&str>,
+    ) -> Result<RouteOperations, QueryError> {
+        let (found, _) = self.look_up(Operations(Scope::new(window, route)), window.from).await?;
         let mut merged = RouteOperations::new();
         for (route, operations) in found.into_iter().flatten() {
             merged.entry(route).or_default().merge(&operations);

@@ -10,6 +10,7 @@ use super::calls::{self, Calls};
 use super::operations::{self, RouteOperations};
 use super::rollups::{self, HOUR, MINUTE, SECOND};
 use super::{Reader, Result};
+use crate::model::glob::Glob;
 use crate::model::stats::coverage::ratio;
 use crate::model::stats::histogram::Histogram;
 use crate::model::{GapCause, Interval, Name, Reason, State, TimeDelta, Timestamp};
@@ -140,14 +141,29 @@ fn optional_name(row: &Row, column: usize) -> Result<Option<Name>> {
 }
 
 impl Reader {
-    /// The routes that are traced or have totals in the window, by broker and address.
-    pub fn route_totals(&self, window: Window) -> Result<Vec<RouteTotals>> {
+    /// An SQL condition on a rollup, for the routes that a name or a pattern selects.
+    fn is_chosen(&self, route: Option<&str>) -> Result<String> {
+        let Some(route) = route else { return Ok("true".to_owned()) };
+        let pattern = Glob::new(route.trim());
+        let mut select = self.0.prepare("SELECT id, request_address FROM rr_expectation")?;
+        let ids = select.query_map([], |row| {
+            let address = row.get_ref(1)?.as_str()?;
+            let is_chosen = address == route || pattern.matches(address);
+            Ok(is_chosen.then_some(row.get::<_, i64>(0)?.to_string()))
+        })?;
+        let ids = ids.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
+        Ok(format!("route IN ({})", ids.join(",")))
+    }
+
+    /// The routes that are traced or have totals in the window, by broker and address. With `route`,
+    /// only the routes that this name or pattern selects have their totals.
+    pub fn route_totals(&self, window: Window, route: Option<&str>) -> Result<Vec<RouteTotals>> {
         let _snapshot = self.0.unchecked_transaction()?;
         let mut select = self.0.prepare(
             "SELECT id, broker, request_address, retired <> 0 FROM rr_expectation
             WHERE retired = 0 OR id IN (SELECT value FROM json_each(?)) ORDER BY +broker, request_address",
         )?;
-        let mut sums = self.sum_rollups(window, i64::MAX, "true")?;
+        let mut sums = self.sum_rollups(window, i64::MAX, &self.is_chosen(route)?)?;
         let with_totals = serde_json::Value::from_iter(sums.keys().map(|(route, _)| *route));
         let routes = select.query_map([with_totals.to_string()], |row| {
             Ok(RouteTotals {
@@ -160,10 +176,10 @@ impl Reader {
         routes?.collect()
     }
 
-    pub fn operations(&self, window: Window) -> Result<RouteOperations> {
+    pub fn operations(&self, window: Window, route: Option<&str>) -> Result<RouteOperations> {
         let _snapshot = self.0.unchecked_transaction()?;
-        let sums =
-            operations::sum(&self.0, &window.rollups(i64::MAX, rollups::hours_until(&self.0)?))?;
+        let rollups = window.rollups(i64::MAX, rollups::hours_until(&self.0)?);
+        let sums = operations::sum(&self.0, &format!("{rollups} AND {}", self.is_chosen(route)?))?;
         let mut routes = RouteOperations::new();
         for (id, operations) in sums {
             routes.extend(self.route(id)?.map(|route| (route, operations)));

@@ -44,7 +44,8 @@ pub fn serve(cluster: &Cluster, database: &Database) {
 }
 
 async fn count(database: Database, window: Window) -> Option<Vec<RequestCount>> {
-    let read = tokio::task::spawn_blocking(move || Reader::open(&database)?.route_totals(window));
+    let read =
+        tokio::task::spawn_blocking(move || Reader::open(&database)?.route_totals(window, None));
     let counts = read.await.ok()?.ok()?.into_iter().filter_map(|totals| {
         Some(RequestCount {
             seen: totals.seen,

@@ -26,7 +26,7 @@ const MOST_PROBLEM_NOTES: usize = 100;
 pub async fn show(visit: Visit) -> Outcome {
     let scope = |path| api(&["rr", path]).with("window", trends::window(&visit));
     let (mut stats, Findings { mut findings, .. }, Brokers { brokers, .. }): (Stats, _, _) = tokio::try_join!(
-        visit.read(scope("stats")),
+        visit.read(scope("stats").with("operations", false)),
         visit.read(api(&["findings"])),
         visit.read(api(&["brokers"])),
     )?;

@@ -9,6 +9,8 @@ use crate::model::TimeDelta;
 
 /// 64 buckets for each power of two: a value is within 0.8% of its bucket's middle.
 const PRECISION_BITS: u32 = 6;
+/// How many buckets a merge steps over before it searches.
+const NEAR: usize = 8;
 
 /// Buckets in order, with their counts. A count may be negative, so that one histogram can describe
 /// a change to another.
@@ -24,12 +26,15 @@ impl Histogram {
         self.add_in_order(other.0.iter().copied());
     }
 
-    /// A chart sums millions of buckets, most of which follow the one before and need no search.
+    /// A chart sums millions of buckets, most of which closely follow the one before, and so need no
+    /// binary search.
     fn add_in_order(&mut self, counts: impl IntoIterator<Item = (u16, i64)>) {
         let mut next = 0;
         for (bucket, count) in counts {
+            let is_before = |(found, _): &(u16, i64)| *found < bucket;
+            next += self.0[next..].iter().take(NEAR).take_while(|it| is_before(it)).count();
             if self.0.get(next).is_none_or(|(found, _)| *found != bucket) {
-                next = self.0.partition_point(|(found, _)| *found < bucket);
+                next = self.0.partition_point(is_before);
             }
             match self.0.get_mut(next) {
                 Some((found, total)) if *found == bucket => *total = total.saturating_add(count),

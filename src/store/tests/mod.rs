@@ -162,7 +162,7 @@ fn percentiles_are_for_the_window_asked() {
     let within = |seconds| {
         let totals = rig
             .reader()
-            .route_totals(Window::last(TimeDelta::seconds(seconds), at(130_000)))
+            .route_totals(Window::last(TimeDelta::seconds(seconds), at(130_000)), None)
             .unwrap()
             .remove(0);
         (totals.seen, totals.latencies.percentile(0.5).map(|p50| (p50.0 + 5_000) / 10_000 * 10))
@@ -324,7 +324,7 @@ fn hours_add_up_to_their_minutes_and_follow_amendments() {
     let now = 4 * HOUR + 300_000;
     let summary = |rig: &Rig, hours: i64| {
         let window = Window::last(TimeDelta::minutes(60 * hours), at(now));
-        let totals = rig.reader().route_totals(window).unwrap().remove(0);
+        let totals = rig.reader().route_totals(window, None).unwrap().remove(0);
         let steps = rig.reader().route_series(window, &["orders".into()]).unwrap().remove(0).steps;
         assert_eq!(steps.values().map(|step| step.seen).sum::<u64>(), totals.seen);
         (totals.counts(), totals.latencies, steps.len())

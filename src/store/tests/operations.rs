@@ -25,8 +25,10 @@ fn call(id: &str, sent: i64, operation: &str, outcome: Outcome) -> MessageEvent 
 
 impl Rig {
     fn operations(&self, minutes: i64, now: i64) -> Vec<(String, Vec<(State, u64)>)> {
-        let routes =
-            self.reader().operations(Window::last(TimeDelta::minutes(minutes), at(now))).unwrap();
+        let routes = self
+            .reader()
+            .operations(Window::last(TimeDelta::minutes(minutes), at(now)), None)
+            .unwrap();
         let operations = routes.values().flat_map(|operations| operations.busiest_first());
         operations
             .map(|(name, totals)| (name.to_string(), Vec::from_iter(totals.counts())))
@@ -96,4 +98,16 @@ fn a_flood_of_error_replies_pushes_out_no_timeout() {
     let history = rig.reader().history(Timestamp::MIN).unwrap();
     assert_eq!((history.errors_cut_at.is_some(), history.failures_cut_at), (true, None));
     assert_eq!(rig.sql("SELECT error_reply AS x FROM route_stats"), "20000");
+}
+
+#[test]
+fn a_name_or_a_pattern_selects_whose_totals_are_read() {
+    let mut rig = Rig::new(u64::MAX);
+    rig.see([call("1", 0, "pay", Outcome::Success)], 2_000);
+    let window = Window::last(TimeDelta::minutes(15), at(3_000));
+    for (route, count) in [("orders", 1), (" ord* ", 1), ("order", 0), ("') OR (1", 0)] {
+        let totals = rig.reader().route_totals(window, Some(route)).unwrap();
+        assert_eq!(totals.iter().map(|it| it.verdicts.len()).sum::<usize>(), count, "{route}");
+        assert_eq!(rig.reader().operations(window, Some(route)).unwrap().len(), count, "{route}");
+    }
 }

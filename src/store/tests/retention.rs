@@ -211,7 +211,7 @@ fn a_retired_route_is_listed_only_with_its_totals_and_its_row_goes_after_them() 
     rig.writer.commit(&[(0, Change::RouteForgotten("orders".into()))], at(1_000), None).unwrap();
     let listed = |minutes| {
         rig.reader()
-            .route_totals(Window::last(TimeDelta::minutes(minutes), at(600_000)))
+            .route_totals(Window::last(TimeDelta::minutes(minutes), at(600_000)), None)
             .unwrap()
             .len()
     };

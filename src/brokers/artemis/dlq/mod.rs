@@ -42,11 +42,12 @@ use crate::brokers::repair::{
 };
 use crate::clock;
 use crate::model::repair::{Action, QueueState, ScanEnd, TargetCheck};
-use crate::model::stats::queue_snapshot::QueueKind;
+use crate::model::stats::queue_snapshot::{AddressStats, QueueKind};
 use crate::model::{QueueSnapshot, TimeDelta};
 
 /// How often discovery reads an address's settings again.
 const SETTINGS_MAX_AGE: TimeDelta = TimeDelta::minutes(30);
+const FEW_SETTINGS: usize = 2;
 
 #[derive(Clone)]
 pub struct ArtemisDlq(Arc<Shared>);
@@ -93,10 +94,16 @@ impl DlqDiscovery for ArtemisDlq {
             snapshot.addresses.iter().filter(|(_, stats)| stats.kind() != QueueKind::Temporary);
         let mut due: Vec<_> =
             lasting.filter(|(address, _)| settings.read_at(address) < horizon).collect();
-        due.sort_by_key(|(_, stats)| {
-            stats.copies(|it| it.dead_lettered.saturating_add(it.expired)) == 0
-        });
-        for (address, _) in due.iter().take(most) {
+        let has_deaths = |stats: &AddressStats| {
+            stats.copies(|it| it.dead_lettered.saturating_add(it.expired)) > 0
+        };
+        due.sort_by_key(|(_, stats)| !has_deaths(stats));
+        // If some must stay unread anyway, a caller does not wait for those with no dead letters.
+        let wanted = match due.len() <= most {
+            true => most,
+            false => due.partition_point(|(_, stats)| has_deaths(stats)).max(FEW_SETTINGS),
+        };
+        for (address, _) in due.iter().take(wanted.min(most)) {
             settings.of(address).await?;
         }
         Ok(due.len() <= most)
