@@ -50,10 +50,11 @@ impl Runner<'_> {
             RepairError::NotFound(format!("the queue {} is no longer on {name}", self.plan.queue))
         };
         let node = undo.nodes.iter().find(|node| node.name == name).ok_or_else(missing)?;
+        // These take management calls, which are rate-limited, so the parts share them.
+        let read_queue = || node.queue_reader.queue(&self.plan.queue);
+        let mut queue = read_queue().await?.ok_or_else(missing)?;
+        let transport = node.transports.choose(&queue, 0)?;
         while !positions.is_empty() && self.recorder.context.stop_request().is_none() {
-            let read_queue = || node.queue_reader.queue(&self.plan.queue);
-            let queue = read_queue().await?.ok_or_else(missing)?;
-            let transport = node.transports.choose(&queue, 0)?;
             let run = &mut self.recorder.run;
             let read = read_part(undo, positions.iter().map(|position| &run.items()[*position]));
             let read = read.map_err(|error| RepairError::of_file("read", &undo.archive, &error))?;
@@ -79,8 +80,11 @@ impl Runner<'_> {
             let _write = node.queue_reader.begin_own_write();
             let outcomes = transport.send_all(&queue, &messages).await;
             let sent = outcomes.iter().filter(|outcome| outcome.is_ok()).count() as u64;
-            let is_counted = !queue.semantics.counts_throughput
-                || count_arrivals(&queue, sent, read_queue).await? >= sent;
+            let arrived = match queue.semantics.counts_throughput {
+                true => count_arrivals(&queue, sent, read_queue).await?,
+                false => sent,
+            };
+            queue.counters.added += arrived;
             let run = &mut self.recorder.run;
             for position in &begun[outcomes.len()..] {
                 run.undo_begin(*position);
@@ -89,7 +93,7 @@ impl Runner<'_> {
             for (position, outcome) in begun.into_iter().zip(outcomes) {
                 let item = &run.items()[position];
                 let outcome = match outcome {
-                    Ok(_) if !is_counted => ItemOutcome::InDoubt(NOT_COUNTED.into()),
+                    Ok(_) if arrived < sent => ItemOutcome::InDoubt(NOT_COUNTED.into()),
                     Ok(None) => ItemOutcome::Done,
                     // A record of a log is known by its id, and must stay known as replayed or edited.
                     Ok(Some(id)) => {
