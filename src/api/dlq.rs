@@ -21,6 +21,8 @@ use crate::repair::Collector;
 /// The most address settings that one request reads. Each costs a management call, and the agent
 /// reads the rest over time.
 const SETTINGS_AT_ONCE: usize = 100;
+/// A node with more addresses takes seconds to list, so a request does not list it again.
+const MOST_LISTED_AGAIN: usize = 2_000;
 /// The most queues on each node for which one request fetches a current count.
 const COUNTED_AT_ONCE: usize = 100;
 
@@ -33,11 +35,14 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     let mut snapshots = Vec::new();
     let mut errors = Vec::new();
     let mut is_known = true;
-    for node in agent.jobs.broker_handle(Some(&broker))?.serving() {
-        match snapshot(&node, &mut is_known).await {
-            Ok(snapshot) => {
-                snapshots.extend(snapshot.map(|snapshot| (Some(node), Arc::new(snapshot))))
-            }
+    let nodes = agent.jobs.broker_handle(Some(&broker))?.serving();
+    let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
+    let watched = cluster_snapshot.broker(&broker).ok_or_else(|| agent.no_such_broker(&broker))?;
+    let views = watched.current_views();
+    for node in nodes {
+        let last = views.iter().find(|(name, _)| **name == *node.name).map(|it| &it.1.snapshot);
+        match snapshot(&node, last, &mut is_known).await {
+            Ok(snapshot) => snapshots.extend(snapshot.map(|snapshot| (Some(node), snapshot))),
             Err(error) => errors.push(error),
         }
     }
@@ -48,12 +53,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
     let mut exact = errors.is_empty();
     let mut queues = BTreeMap::new();
     if agent.cluster.is_some() {
-        let cluster_snapshot = agent.queries.cluster_snapshot(Depth::Queues).await;
-        for remote in cluster_snapshot
-            .broker(&broker)
-            .ok_or_else(|| agent.no_such_broker(&broker))?
-            .out_of_reach()
-        {
+        for remote in watched.out_of_reach() {
             exact &= remote.view.is_some();
             snapshots.extend(remote.view.iter().map(|view| (None, view.snapshot.clone())));
         }
@@ -71,7 +71,7 @@ pub async fn list(agent: Shared, Path(broker): Path<String>) -> Answer<DeadLette
                 upper_bound: !snapshot.semantics.is_exact,
             };
             let (count, is_current) = match (snapshot.lag, node) {
-                (TimeDelta::ZERO, _) => (queue.counters.depth, true),
+                (TimeDelta::ZERO, _) if !is_large(snapshot) => (queue.counters.depth, true),
                 (_, Some(node)) if index < COUNTED_AT_ONCE => count_now(node, queue).await,
                 _ => (queue.counters.depth, false),
             };
@@ -92,14 +92,27 @@ async fn count_now(node: &Node, listed: &QueueStats) -> (u64, bool) {
     }
 }
 
+fn is_large(snapshot: &QueueSnapshot) -> bool {
+    snapshot.addresses.len() > MOST_LISTED_AGAIN
+}
+
 /// Takes two snapshots, because a snapshot marks a dead-letter queue only after the settings that
-/// name the queue have been read. Clears `is_known` if some settings are still unread.
-async fn snapshot(node: &Node, is_known: &mut bool) -> Result<Option<QueueSnapshot>, BrokerError> {
+/// name the queue have been read. A large node's `last` snapshot is used instead. Clears `is_known`
+/// if some settings are still unread.
+async fn snapshot(
+    node: &Node,
+    last: Option<&Arc<QueueSnapshot>>,
+    is_known: &mut bool,
+) -> Result<Option<Arc<QueueSnapshot>>, BrokerError> {
+    if let Some(last) = last.filter(|last| is_large(last)) {
+        *is_known &= node.dlq_discovery.learn(last, 0).await?;
+        return Ok(Some(last.clone()));
+    }
     if let NodeStatus::Active { snapshot, .. } = node.stats.snapshot().await? {
         *is_known &= node.dlq_discovery.learn(&snapshot, SETTINGS_AT_ONCE).await?;
     }
     Ok(match node.stats.snapshot().await? {
-        NodeStatus::Active { snapshot, .. } => Some(snapshot),
+        NodeStatus::Active { snapshot, .. } => Some(Arc::new(snapshot)),
         NodeStatus::Passive => None,
     })
 }
