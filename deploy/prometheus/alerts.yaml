@@ -27,7 +27,7 @@ groups:
           summary: At least {{ $value | humanizePercentage }} of the requests to {{ $labels.route }} on {{ $labels.broker }} are answered with an error. Run `brokerscope why {{ $labels.route }}`.
 
       - alert: BrokerscopeQueueStuck
-        expr: sum by (broker, kind) (brokerscope_findings{kind=~"NO_CONSUMER|STALLED"}) > 0
+        expr: sum by (broker, kind) (brokerscope_findings{kind=~"NO_CONSUMER|STALLED|BACKLOG_GROWING|REDELIVERY_LOOP"}) > 0
         for: 10m
         labels: { severity: warning }
         annotations:

@@ -186,6 +186,8 @@ pub fn findings_of(
     let views = broker.current_views();
     let layout = broker.layout.clone();
     let of_queues = views.iter().map(|(node, view)| (node.as_str(), &view.assessment.findings));
+    let rules = broker.config.routes.get();
+    let is_wanted = |it: &findings::Finding| is_wanted(it) && !it.is_ignored(&rules.ignored);
     let mut all = Vec::new();
     for (node, findings) in of_queues.chain(layout.iter().map(|view| ("", &view.findings))) {
         all.extend(findings.iter().filter(|finding| is_wanted(finding)).map(|finding| {

@@ -519,7 +519,9 @@ impl History {
 impl Finding {
     /// Whether the finding is about a queue, not the placement of streams, partitions or clients.
     pub fn is_of_queue(&self) -> bool {
-        matches!(self.kind, FindingKind::NoConsumer | FindingKind::Stalled) && self.client.is_none()
+        use FindingKind::{BacklogGrowing, NoConsumer, RedeliveryLoop, Stalled};
+        matches!(self.kind, NoConsumer | Stalled | BacklogGrowing | RedeliveryLoop)
+            && self.client.is_none()
     }
 
     pub fn is_of_topology(&self) -> bool {

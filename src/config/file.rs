@@ -93,6 +93,7 @@ pub struct Broker {
     pub force_replica_for_consumers: Option<Flag>,
     pub force_leader_for_producers: Option<Flag>,
     pub discover: Option<Flag>,
+    pub ignore: List,
     pub route: Vec<Route>,
     pub dlq: Vec<DeadLetterQueue>,
 }

@@ -17,6 +17,7 @@ use super::{
 use crate::model::TimeDelta;
 use crate::model::conventions::Interpreter;
 use crate::model::flow::Capture;
+use crate::model::glob::Glob;
 
 const SMALLEST_DATABASE: u64 = 1 << 20;
 const SHORTEST_SAMPLE_INTERVAL: TimeDelta = TimeDelta::millis(50);
@@ -236,7 +237,8 @@ fn broker(
     check_path("tls.key_file", tls.key_file.as_deref())?;
 
     let discover = section.discover.map(|flag| flag.0);
-    let routes = routes::resolve(section.route, discover, conventions, kind.for_conventions())?;
+    let mut routes = routes::resolve(section.route, discover, conventions, kind.for_conventions())?;
+    routes.ignored = section.ignore.0.iter().map(|pattern| Glob::new(pattern.trim())).collect();
     let dead_letter_conventions = conventions.for_dead_letters(kind.for_conventions());
     Ok(BrokerConfig {
         name: name.into(),

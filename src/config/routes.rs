@@ -27,6 +27,7 @@ pub fn resolve(
         declared: Vec::new(),
         discover: discover.unwrap_or(false),
         conventions: conventions.for_calls(broker),
+        ignored: Vec::new(),
     };
     for (index, route) in sections.into_iter().enumerate() {
         let key = |key: &str| format!("route[{index}].{key}");

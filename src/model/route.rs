@@ -48,6 +48,8 @@ pub struct RouteRules {
     pub discover: bool,
     /// The conventions that the configuration defines.
     pub conventions: Vec<Arc<Convention>>,
+    /// The queues, topics and consumer groups that raise no finding.
+    pub ignored: Vec<Glob>,
 }
 
 impl RouteRules {

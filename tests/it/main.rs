@@ -3,6 +3,7 @@
 mod backup;
 mod cluster_admission;
 mod compatibility;
+mod findings;
 mod imports;
 mod leaks;
 #[cfg(target_os = "linux")]

@@ -11,7 +11,8 @@ use crate::actors::{NodeView, Outcome};
 use crate::brokers::NodeStatus;
 use crate::clock;
 use crate::model::cluster::node_key;
-use crate::model::stats::findings::{Finding, Trends};
+use crate::model::stats::findings::Finding;
+use crate::model::stats::trends::Trends;
 use crate::model::{Gap, GapCause, Interval, Name, Observation, Timestamp};
 
 #[derive(Clone)]

@@ -92,7 +92,7 @@ pub struct QueueRow {
     pub internal_queue: Cell,
     enabled: Option<Cell>,
     #[serde(default)]
-    ring_size: Cell,
+    pub ring_size: Cell,
     #[serde(default)]
     last_value: Cell,
     /// A queue with a last-value key keeps only last values, whatever `last_value` says.

@@ -239,8 +239,9 @@ impl StatsReader {
             },
             is_subscription: row.routing_type.eq_ignore_ascii_case("multicast"),
             is_unsafe_to_browse: row.purge_on_no_consumers.0 != 0,
-            hides_progress: false,
             counters,
+            limit: Some(row.ring_size.0).filter(|size| *size > 0),
+            ..QueueStats::default()
         }
     }
 

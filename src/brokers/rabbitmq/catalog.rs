@@ -12,7 +12,7 @@ const PAGE_SIZE: &str = "500";
 const MAX_PAGES: u32 = 100;
 const COLUMNS: &str = "name,type,state,exclusive,auto_delete,arguments,effective_policy_definition,consumers,messages,\
     messages_unacknowledged,message_stats.publish,message_stats.ack,message_stats.deliver_no_ack,\
-    message_stats.get_no_ack,leader,members,online";
+    message_stats.get_no_ack,message_stats.redeliver,leader,members,online";
 const REPORTED_COLUMNS: &str = "delivery_limit,consumers,messages,messages_unacknowledged,\
     messages_ready_returned,message_bytes_ready,message_stats.ack,message_stats.deliver_no_ack,\
     message_stats.get_no_ack";
@@ -34,6 +34,7 @@ pub struct Totals {
     pub ack: u64,
     pub deliver_no_ack: u64,
     pub get_no_ack: u64,
+    pub redeliver: u64,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -293,10 +293,12 @@ impl StatsSource for StatsReader {
         };
         self.health.set(PartHealth::Working);
         let dead_letter_queues = self.discovery.queues();
+        let delay_queues = self.discovery.delay_queues();
         for queue in snapshot.addresses.values_mut().flat_map(|address| &mut address.queues) {
             if dead_letter_queues.contains(&queue.name) {
                 queue.kind = QueueKind::DeadLetter;
             }
+            queue.delays = delay_queues.contains(&queue.name);
         }
         let attached = self.listing().map(|listing| listing.consumers.clone()).unwrap_or_default();
         let consumers = attached.iter().map(|Attached { queue, channel_details, .. }| Consumer {
@@ -344,6 +346,8 @@ fn reading(queue: &Queue, (added, acknowledged): (u64, u64)) -> QueueStats {
             consumers: queue.consumers.unwrap_or(0),
             ..Counters::default()
         },
+        redelivered: queue.message_stats.redeliver,
+        limit: queue.limit("max-length"),
         ..QueueStats::default()
     }
 }

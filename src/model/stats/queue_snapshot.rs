@@ -69,6 +69,15 @@ pub struct QueueStats {
     /// The queue has consumers whose acknowledgements the broker does not count.
     pub hides_progress: bool,
     pub counters: Counters,
+    /// A total of deliveries that were not a message's first. 0 if the broker does not count them.
+    #[serde(default)]
+    pub redelivered: u64,
+    /// The most messages that the queue may hold.
+    #[serde(default)]
+    pub limit: Option<u64>,
+    /// The queue's settings pass its messages on after a time, as those of a delay queue do.
+    #[serde(default)]
+    pub delays: bool,
 }
 
 /// The queues of one address on one node.

@@ -1,5 +1,6 @@
 //! Where streams and their clients are, and where they belong.
 
+mod groups;
 mod node_names;
 mod partitions;
 mod placement;
@@ -8,8 +9,11 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+#[cfg(test)]
+pub use self::groups::GroupTrends;
+pub use self::groups::{GroupLag, PartitionLag};
 pub use self::node_names::{Advertised, NodeNames};
-pub use self::partitions::{GroupLag, PartitionLag, partition_name};
+pub use self::partitions::partition_name;
 pub use self::placement::{Change, PlacementChecker};
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::partitions::{self, StalledGroups};
+use super::groups::GroupTrends;
+use super::partitions;
 use super::{Client, Layout, Members, Policy, Role};
 use crate::model::explain::plural::counted;
 use crate::model::stats::findings::{Finding, FindingKind, Severity};
@@ -26,7 +27,7 @@ pub struct PlacementChecker {
     /// Each stream as it last was with a leader, and when that leader replaced another.
     streams: Option<BTreeMap<Name, (Members, Timestamp)>>,
     since: BTreeMap<FindingKey, Timestamp>,
-    stalled_groups: StalledGroups,
+    group_trends: GroupTrends,
 }
 
 impl PlacementChecker {
@@ -78,7 +79,7 @@ impl PlacementChecker {
             Some(policy) => self.placement(layout, policy, now),
             None => partitions::replication(layout),
         };
-        findings.extend(self.stalled_groups.findings(&layout.groups));
+        findings.extend(self.group_trends.findings(&layout.groups));
         let before = std::mem::take(&mut self.since);
         for finding in &mut findings {
             let key = (
@@ -87,7 +88,9 @@ impl PlacementChecker {
                 finding.node.clone(),
                 finding.client.clone(),
             );
-            finding.since = before.get(&key).copied().unwrap_or(now);
+            // Only a finding on a group knows when its problem began.
+            let began = Some(finding.since).filter(|since| *since != Timestamp::EPOCH);
+            finding.since = before.get(&key).copied().or(began).unwrap_or(now);
             self.since.insert(key, finding.since);
         }
         findings

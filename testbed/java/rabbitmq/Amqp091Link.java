@@ -41,7 +41,8 @@ final class Amqp091Link implements Link {
           long tag = message.getEnvelope().getDeliveryTag();
           Action ack = autoAck ? () -> {} : () -> channel.basicAck(tag, false);
           Action reject = () -> channel.basicReject(tag, false);
-          receiver.receive(new Delivery(read(message.getProperties()), ack, reject));
+          Action requeue = () -> channel.basicReject(tag, true);
+          receiver.receive(new Delivery(read(message.getProperties()), ack, reject, requeue));
         },
         consumerTag -> {});
   }

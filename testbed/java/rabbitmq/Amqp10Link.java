@@ -54,7 +54,9 @@ final class Amqp10Link implements Link {
     builder
         .messageHandler(
             (context, message) ->
-                receiver.receive(new Delivery(read(message), context::accept, context::discard)))
+                receiver.receive(
+                    new Delivery(
+                        read(message), context::accept, context::discard, context::requeue)))
         .build();
   }
 

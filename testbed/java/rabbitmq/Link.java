@@ -6,7 +6,7 @@ interface Link {
     void run() throws Exception;
   }
 
-  record Delivery(Letter letter, Action ack, Action reject) {}
+  record Delivery(Letter letter, Action ack, Action reject, Action requeue) {}
 
   interface Receiver {
     void receive(Delivery delivery);

@@ -30,7 +30,7 @@ final class Responder extends Party {
         command.has("late-every") == command.has("late"), "late-every and late go together");
     this.ledger = ledger;
     queue = command.text("queue");
-    mode = command.choice("mode", "answer", "hang", "ignore", "reject");
+    mode = command.choice("mode", "answer", "hang", "ignore", "reject", "requeue");
     correlate = command.choice("correlate", "correlation-id", "message-id", "none");
     replyExchange = command.text("reply-exchange", "");
     prefetch = command.integer("prefetch", 0, 0);
@@ -53,6 +53,10 @@ final class Responder extends Party {
     }
     if (mode.is("reject")) {
       delivery.reject().run();
+      return;
+    }
+    if (mode.is("requeue")) {
+      delivery.requeue().run();
       return;
     }
     Letter request = delivery.letter();

@@ -129,6 +129,11 @@ impl Discovery {
         lock(&self.queues).clone()
     }
 
+    pub fn delay_queues(&self) -> HashSet<Name> {
+        let known = lock(&self.known);
+        known.delay_queues(&self.queues())
+    }
+
     /// The queues whose dead letters may reach `queue`, according to the last listing.
     pub fn feeders(&self, queue: &str) -> Vec<Profile> {
         let known = lock(&self.known);
@@ -278,6 +283,30 @@ impl Known {
         due
     }
 
+    /// The queues that keep messages for a time and then pass them on to be worked on. A work queue
+    /// with a time to live looks the same once its consumers are gone, but leads to no other work.
+    fn delay_queues(&self, dead_letter_queues: &HashSet<Name>) -> HashSet<Name> {
+        let is_worked_on = |it: &&Profile| {
+            (it.has_consumers || it.target.is_some()) && !dead_letter_queues.contains(&it.name)
+        };
+        let work: HashSet<&Name> =
+            self.profiles.iter().filter(is_worked_on).map(|it| &it.name).collect();
+        let mut leads_to_work = HashMap::<&Route, bool>::default();
+        let mut delays = |queue: &'_ Profile, route| {
+            let is_followed = *leads_to_work.entry(route).or_insert_with(|| {
+                let mut reached = Vec::new();
+                self.walk(route, |name, kind| {
+                    reached.extend((kind != Reached::Exchange).then_some(name))
+                });
+                // The exchange's bindings may be unread yet.
+                reached.is_empty() || reached.iter().any(|name| work.contains(name))
+            });
+            is_followed.then(|| queue.name.clone())
+        };
+        let waiting = self.profiles.iter().filter(|queue| queue.sign() == Sign::Delays);
+        waiting.filter_map(|queue| delays(queue, queue.target.as_ref()?)).collect()
+    }
+
     fn dead_letter_queues(&self, configured: &[String], declared: &[Declared]) -> HashSet<Name> {
         let mut signs = HashMap::<&Name, Sign>::default();
         for (route, sign) in self.routes() {
@@ -338,6 +367,19 @@ mod tests {
         let known = Known { profiles, ..Known::default() };
         let found = BTreeSet::from_iter(known.dead_letter_queues(&["named".to_owned()], &[]));
         Vec::from_iter(found).join(" ")
+    }
+
+    #[test]
+    fn a_queue_with_a_time_to_live_is_a_delay_queue_only_if_it_leads_to_work() {
+        let profiles = vec![
+            queue("in-a-minute", Some("mail"), true),
+            Profile { has_consumers: true, ..queue("mail", None, false) },
+            queue("orders", Some("graves"), true),
+            queue("graves", None, false),
+        ];
+        let known = Known { profiles, ..Known::default() };
+        let delay_queues = known.delay_queues(&known.dead_letter_queues(&[], &[]));
+        assert_eq!(Vec::from_iter(delay_queues), [Name::from("in-a-minute")]);
     }
 
     #[test]

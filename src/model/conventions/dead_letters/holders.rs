@@ -22,6 +22,7 @@ const FAILURE_WORDS: [&str; 10] =
     ["dlq", "dlx", "dead", "error", "fail", "park", "poison", "expir", "unrout", "alternate"];
 /// A queue with one of these in its name keeps messages for later, and does no work on them.
 const WAITING_WORDS: [&str; 6] = ["delay", "wait", "retry", "dlq", "dead", "park"];
+const DELAY_WORDS: [&str; 6] = ["delay", "delayed", "retry", "retries", "wait", "backoff"];
 /// The queues with which NServiceBus and Celery delay messages. They lead to every work queue.
 const SHARED_DELAY_PREFIXES: [&str; 3] = ["nsb.v2.delay-", "nsb.delay-", "celery_delayed_"];
 
@@ -82,6 +83,22 @@ pub fn is_shared_delay_queue(queue: &str) -> bool {
     SHARED_DELAY_PREFIXES.iter().any(|prefix| queue.starts_with(prefix))
 }
 
+/// Whether a queue or topic is named as one in which messages wait until they are due, such as
+/// `orders.retry.30s` or Dramatiq's `default.DQ`. `flight-delay-events` is not.
+pub fn is_delay_name(name: &str) -> bool {
+    let is_duration =
+        |word: &&str| word.is_empty() || word.starts_with(|it: char| it.is_ascii_digit());
+    let is_one_of = |word: Option<&str>, words: &[&str]| {
+        word.is_some_and(|word| words.iter().any(|it| it.eq_ignore_ascii_case(word)))
+    };
+    let is_filler = |word: &&str| is_duration(word) || is_one_of(Some(word), &["queue", "q"]);
+    let mut words = name.split(SEPARATORS).filter(|word| !is_filler(word));
+    name.ends_with(".DQ")
+        || is_shared_delay_queue(name)
+        || is_one_of(words.next_back(), &DELAY_WORDS)
+        || name.split_once('.').is_some_and(|(first, _)| is_one_of(Some(first), &DELAY_WORDS))
+}
+
 /// Whether a topic's name ends as that of one topic's dead-letter topic does.
 pub fn has_dead_letter_suffix(topic: &str) -> bool {
     let name = topic.to_ascii_lowercase();
@@ -119,6 +136,32 @@ mod tests {
         }
         for holder in ["a.b-retry", "a.b.failed", "a.berror", "a.b.error.reports", "a.bc.dlq"] {
             assert!(!is_named_after(holder, "a.b"), "{holder}");
+        }
+    }
+
+    #[test]
+    fn a_delay_queue_is_known_by_the_end_or_the_start_of_its_name() {
+        for name in [
+            "default.DQ",
+            "a.retry.30s",
+            "a-retry-1000",
+            "a_retry_2000",
+            "delay.a",
+            "a.Wait.queue",
+            "celery_delayed_7",
+        ] {
+            assert!(is_delay_name(name), "{name}");
+        }
+        for name in [
+            "flight-delay-events",
+            "waitlist",
+            "a-retry-dlt",
+            "retry-policy-changes",
+            "a.dq",
+            "7",
+            "",
+        ] {
+            assert!(!is_delay_name(name), "{name}");
         }
     }
 
