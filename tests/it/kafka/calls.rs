@@ -122,7 +122,18 @@ fn a_group_that_stands_still_is_found_with_its_lag() {
     }
     workload
         .run("responder name=again queue=stuck.hung group=hung group-protocol=consumer mode=hang");
-    assert_says(agent.finding("STALLED"), &["group hung has 1 member,", "up to 3 records"]);
+    let of_hung = || {
+        let all = agent.get("findings")["findings"].take();
+        all.as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["client"] == "hung" && it["kind"] == "STALLED")
+            .cloned()
+    };
+    assert_says(
+        until(of_hung, Option::is_some).unwrap(),
+        &["group hung has 1 member,", "up to 3 records"],
+    );
     until(|| agent.get("findings").to_string(), |all| all.contains("group left has no member"));
     let groups = agent.get("brokers/main/topology")["groups"].take();
     let hung = groups.as_array().unwrap().iter().find(|it| it["name"] == "hung").unwrap();
