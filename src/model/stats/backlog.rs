@@ -16,9 +16,9 @@ const SECONDS_OF_TRAFFIC: f64 = 8.0;
 const STEEPER: f64 = 4.0;
 /// A growth is over when the depth has not risen for this long.
 const LONGEST_PLATEAU: TimeDelta = TimeDelta::minutes(1);
-/// A consumer has caught up when the depth has fallen to this part of its peak. More messages may
-/// have arrived by the time that the depth is read.
-const CAUGHT_UP_PART: u64 = 2;
+/// A consumer has caught up when what is left has arrived within this time. Depths may be read some
+/// time after a batch has ended.
+const CAUGHT_UP_WITHIN: TimeDelta = TimeDelta::seconds(30);
 /// A batch consumer takes nothing for at least this long while messages wait.
 const SHORTEST_PAUSE: TimeDelta = TimeDelta::seconds(18);
 /// A consumer that stays and keeps up for this long has recovered, and does not work in batches.
@@ -51,13 +51,10 @@ pub struct Backlog {
     rises: u32,
     rose_at: Timestamp,
     growth: Option<Growth>,
-    /// The reading at which the consumer had last caught up, and the greatest depth since.
-    caught_up: Reading,
-    peak: u64,
-    /// The last reading with progress or with nothing to do, and whether the consumer has paused since
-    /// it caught up.
+    /// The last reading with progress or with nothing to do.
     worked: Reading,
-    has_paused: bool,
+    /// The start of a pause from which the consumer has not caught up, and the greatest depth since.
+    pause: Option<(Reading, u64)>,
     /// The longest time that a batch consumer has needed to catch up, and when it last did.
     cycle: Option<(TimeDelta, Timestamp)>,
 }
@@ -75,10 +72,8 @@ impl Backlog {
             rises: 0,
             rose_at: first.at,
             growth: None,
-            caught_up: first,
-            peak: first.depth,
             worked: first,
-            has_paused: false,
+            pause: None,
             cycle: None,
         }
     }
@@ -97,26 +92,36 @@ impl Backlog {
 
     /// Whether the consumer has caught up before, after being behind for about as long as it is now.
     pub fn awaits_next_batch(&self, now: Timestamp) -> bool {
-        self.cycle.is_some_and(|(cycle, _)| now - self.caught_up.at <= cycle + cycle / 2 + STEP)
+        let behind_since = self.pause.map_or(self.worked.at, |(start, _)| start.at);
+        self.cycle.is_some_and(|(cycle, _)| now - behind_since <= cycle + cycle / 2 + STEP)
     }
 
     fn follow_batches(&mut self, reading: Reading) {
-        self.peak = self.peak.max(reading.depth);
-        if reading.taken != self.worked.taken || reading.depth == 0 {
+        let is_working = reading.taken != self.worked.taken || reading.depth == 0;
+        if is_working {
             self.worked = reading;
+        } else if reading.at - self.worked.at >= SHORTEST_PAUSE {
+            self.pause.get_or_insert((self.worked, 0));
         }
-        self.has_paused |= reading.at - self.worked.at >= SHORTEST_PAUSE;
-        let has_worked = reading.taken > self.caught_up.taken;
-        if reading.depth > self.peak / CAUGHT_UP_PART || (reading.depth > 0 && !has_worked) {
+        let Some((start, peak)) = &mut self.pause else {
+            let is_steady = is_working && reading.has_consumer;
+            self.cycle.take_if(|(_, at)| is_steady && reading.at - *at > STEADY_FOR);
+            return;
+        };
+
+        *peak = reading.depth.max(*peak);
+        let behind_for = reading.at - start.at;
+        let recent_share =
+            (CAUGHT_UP_WITHIN.as_seconds_f64() / behind_for.as_seconds_f64()).min(0.5);
+        if !is_working || reading.depth as f64 > *peak as f64 * recent_share {
             return;
         }
-        let behind_for = reading.at - self.caught_up.at;
-        if std::mem::take(&mut self.has_paused) && has_worked {
+        // A queue that was purged, or whose messages expired, says nothing of its consumer.
+        if reading.taken > start.taken {
             let longest = self.cycle.map_or(behind_for, |(cycle, _)| cycle.max(behind_for));
             self.cycle = Some((longest, reading.at));
         }
-        self.cycle.take_if(|(_, at)| reading.has_consumer && reading.at - *at > STEADY_FOR);
-        (self.caught_up, self.peak) = (reading, reading.depth);
+        self.pause = None;
     }
 
     fn follow_growth(&mut self, reading: Reading) {

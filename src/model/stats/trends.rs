@@ -313,6 +313,23 @@ mod tests {
     }
 
     #[test]
+    fn a_consumer_that_dies_while_it_works_off_an_outage_is_reported_at_once() {
+        let mut trends = Trends::default();
+        let reported = (0..8_000).filter(|second| {
+            let acknowledged = (*second as u64).clamp(3_600, 7_000) - 3_600;
+            let consumers = (3_600..7_000).contains(second).into();
+            let counters = Counters {
+                depth: 3_600 - acknowledged,
+                acknowledged,
+                consumers,
+                ..Default::default()
+            };
+            !assess(&mut trends, *second, counters).findings.is_empty()
+        });
+        assert_eq!(reported.filter(|second| *second >= 3_600).min(), Some(7_002));
+    }
+
+    #[test]
     fn rates_need_two_readings_and_start_again_after_a_reset() {
         let mut trends = Trends::default();
         let moved = |added| Counters { added, acknowledged: added / 2, ..Default::default() };

@@ -146,8 +146,10 @@ fn mqtt_clients_may_subscribe_to_wildcards(broker: &Artemis, _: u16) {
         call(&mut caller, "console/replies", &n.to_string());
     }
     let mut workload = Workload::on(broker);
-    let sources = until(|| diverted(&mut workload), |found| !found.contains(&json!("fleet.#")));
-    assert!(sources.contains(&json!(route)), "{sources:?}");
+    until(
+        || diverted(&mut workload),
+        |found| !found.contains(&json!("fleet.#")) && found.contains(&json!(route)),
+    );
     call(&mut caller, "console/replies", "dropped");
     agent.wait_for_flows("fleet.*", &[("COMPLETED", 102), ("TIMED_OUT", 1)]);
 
