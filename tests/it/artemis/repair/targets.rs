@@ -103,7 +103,7 @@ fn a_parked_message_is_replayed_to_its_origin(broker: &Artemis) {
     }
     let job =
         agent.run_job(&agent.preview(json!({"action": "replay", "queue": "parking.further"})));
-    assert_eq!(outcome(&job), "DONE 20/0/0 of 20");
+    assert_eq!(outcome(&job), "DONE 20/0/0 of 20", "{job}");
     assert_eq!(
         [workload.numbers("parked.core"), workload.numbers("parked.amqp")],
         [upto(10), upto(10)]
